@@ -15,7 +15,15 @@ LIBRARIES = {
     "ipy_ckpt._native.sim.nvml": ("libnvidia-ml.so.1", ["shim/sim/*.c", "shim/sim/nvml/*.c"]),
 }
 FILE_NAMES = {name.rpartition(".")[2]: file for name, (file, _) in LIBRARIES.items()}
-COMPILE = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fvisibility=hidden", "-Wall", "-Wextra"]
+COMPILE = [
+    "-std=gnu11",
+    "-O2",
+    "-D_GNU_SOURCE",
+    "-fvisibility=hidden",
+    "-fno-plt",
+    "-Wall",
+    "-Wextra",
+]
 
 
 def extension(name: str, file: str, patterns: list[str]) -> Extension:

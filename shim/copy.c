@@ -3,16 +3,18 @@
 #include <sched.h>
 #include <string.h>
 
+#include "route.h"
 #include "stream.h"
 #include "system.h"
 
-/* The driver copies 2 MiB every 60 to 120 us. Waking a thread takes as long as its share of that,
+/* The driver copies 2 MiB every 45 to 120 us. Waking a thread takes as long as its share of that,
  * so workers spin between copies, and sleep only through the driver's longer pauses. */
 #define SPIN_FOR (MILLISECOND / 2)
 #define QUIT_AFTER (100 * MILLISECOND)
 #define MAX_THREADS 32
 #define SMALLEST_SHARED_COPY ((size_t)128 << 10)
 #define PIECE_UNIT ((size_t)16 << 10)
+#define STRIPE ((size_t)4 << 10)
 #define SPINS_BEFORE_HELPING 128
 #define SPINS_BEFORE_YIELDING 4096
 #define STALL MILLISECOND
@@ -25,7 +27,10 @@ static struct {
     char *to;
     const char *from;
     size_t size, piece_size;
+    unsigned piece_count;
     enum copy_target target;
+    enum route route;
+    OWN_CACHE_LINE _Atomic size_t unclaimed_from;
     OWN_CACHE_LINE _Atomic uint32_t unfinished;
     _Atomic bool wrote;
 } job;
@@ -43,17 +48,34 @@ static struct {
     unsigned threads, calm_reviews;
     uint64_t reviewed_at, stalled_ns, last_copy_at;
 } pace;
+static struct route_trials trials;
+
+static void copy_run(unsigned index) {
+    size_t offset = index * job.piece_size, size = smaller(job.piece_size, job.size - offset);
+    if (job.target == TO_FRESH_IMAGE && is_all_zero(job.from + offset, size)) return;
+    stream_copy(job.to + offset, job.from + offset, size);
+    atomic_store_explicit(&job.wrote, true, memory_order_relaxed); /* `unfinished` orders it */
+}
+
+/* Three quarters are dealt out in rounds, a stripe to each thread. The rest evens out their pace. */
+static size_t rounds_of_stripes(void) { return job.size / 4 * 3 / (job.piece_count * STRIPE); }
+
+/* The GPU reads in order, and slowly from any one core's cache. Stripes keep every core answering.
+ * A thread has the same ones in each copy, so it can fetch those of the next. */
+static void copy_stripes(unsigned index) {
+    size_t seat = index;
+    for (size_t round = 0, rounds = rounds_of_stripes(); round < rounds; round++) {
+        seat = (seat + round) % job.piece_count; /* at a fixed stride they would share cache sets */
+        size_t offset = (round * job.piece_count + seat) * STRIPE;
+        cached_copy(job.to + offset, job.from + offset, STRIPE, job.size);
+    }
+    for (size_t offset; (offset = atomic_fetch_add(&job.unclaimed_from, 2 * STRIPE)) < job.size;)
+        cached_copy(job.to + offset, job.from + offset, smaller(2 * STRIPE, job.size - offset), 0);
+}
 
 static bool copy_piece(struct piece *piece) {
     if (!piece->open || !atomic_exchange(&piece->open, false)) return false;
-    size_t offset = (size_t)(piece - pieces) * job.piece_size;
-    size_t size = smaller(job.piece_size, job.size - offset);
-    if (job.target == TO_GPU) {
-        stream_copy_for_gpu(job.to + offset, job.from + offset, size, job.size);
-    } else if (!(job.target == TO_FRESH_IMAGE && is_all_zero(job.from + offset, size))) {
-        stream_copy(job.to + offset, job.from + offset, size);
-        atomic_store_explicit(&job.wrote, true, memory_order_relaxed); /* the next line orders it */
-    }
+    (job.route == THROUGH_CACHES ? copy_stripes : copy_run)((unsigned)(piece - pieces));
     job.unfinished--;
     return true;
 }
@@ -140,11 +162,13 @@ bool copy_in_parallel(void *to, const void *from, size_t size, unsigned threads,
     job.from = from;
     job.size = size;
     job.piece_size = round_up((size + threads - 1) / threads, PIECE_UNIT);
+    job.piece_count = (unsigned)(round_up(size, job.piece_size) / job.piece_size);
     job.target = target;
+    job.route = target == TO_GPU ? route_for_copy(&trials, size, now_ns()) : THROUGH_MEMORY;
+    job.unclaimed_from = rounds_of_stripes() * job.piece_count * STRIPE;
     job.wrote = false;
-    unsigned count = (unsigned)(round_up(size, job.piece_size) / job.piece_size);
-    open_pieces(count);
-    finish_pieces(count);
+    open_pieces(job.piece_count);
+    finish_pieces(job.piece_count);
     bool wrote = job.wrote || target == TO_GPU;
     atomic_flag_clear(&job_taken);
     return !wrote;

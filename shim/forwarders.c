@@ -50,6 +50,8 @@ struct slot {
     word (*function)(PARAMETERS);
     const struct call_rule *rule;
     const char *name;
+    enum call_kind kind;
+    bool ordinary; /* with the gate open, there is nothing to do but count it */
 };
 
 struct table_copy {
@@ -74,7 +76,8 @@ static void *wrap_locked(const char *name, void *function) {
     if (index == slots_used) {
         char *kept_name = index < SLOT_COUNT ? strdup(name) : NULL;
         if (!kept_name) return function;
-        slots[slots_used++] = (struct slot){function, rule, kept_name};
+        bool ordinary = !rule->effect && !rule->takes;
+        slots[slots_used++] = (struct slot){function, rule, kept_name, rule->kind, ordinary};
     }
     return stubs + index * STUB_SIZE;
 }
@@ -205,10 +208,10 @@ static bool room_was_made(struct control *page, const struct call_rule *rule, in
     return room_request(page, size, -1);
 }
 
-__attribute__((used)) word forward(PARAMETERS, double stub_bits) {
-    word stub;
-    memcpy(&stub, &stub_bits, sizeof stub);
-    const struct slot *slot = &slots[(stub - (word)stubs) / STUB_SIZE];
+/* With more arguments than forward(), so that it cannot be a tail call. That would write the spare
+ * arguments back over whatever the caller keeps there. */
+__attribute__((noinline)) static word forward_with_care(PARAMETERS, const struct slot *slot,
+                                                        const void *caller) {
     const struct call_rule *rule = slot->rule;
     if (rule->effect == EFFECT_INITIALIZES && !control) shim_open();
 
@@ -226,7 +229,7 @@ __attribute__((used)) word forward(PARAMETERS, double stub_bits) {
         if (page && rule->takes) turn_begin();
         word result = slot->function(ARGUMENTS);
         if (page && rule->takes) turn_end();
-        if (rule->effect) note_outcome(rule, (int)result, arguments, __builtin_return_address(0));
+        if (rule->effect) note_outcome(rule, (int)result, arguments, caller);
         if (!page) return result;
         inside_driver = false;
         gate_leave(page, kind);
@@ -235,6 +238,21 @@ __attribute__((used)) word forward(PARAMETERS, double stub_bits) {
         else if (retries == MAX_RETRIES || !room_was_made(page, rule, (int)result, arguments))
             return result;
     }
+}
+
+/* One torch operation makes five calls, and this is all that they run of the shim. */
+__attribute__((used)) HOT word forward(PARAMETERS, double stub_bits) {
+    word stub;
+    memcpy(&stub, &stub_bits, sizeof stub);
+    const struct slot *slot = &slots[(stub - (word)stubs) / STUB_SIZE];
+    struct control *page = control;
+    if (__builtin_expect(!slot->ordinary || !page || inside_driver || !gate_enter_if_open(page), 0))
+        return forward_with_care(ARGUMENTS, slot, __builtin_return_address(0));
+    inside_driver = true;
+    word result = slot->function(ARGUMENTS);
+    inside_driver = false;
+    gate_leave(page, slot->kind);
+    return result;
 }
 
 bool forwarders_install(void *library) {

@@ -85,9 +85,7 @@ static void hold(struct control *page, const char *name, enum call_kind kind) {
 
 bool gate_enter(struct control *page, const char *name, enum call_kind kind, int *result) {
     for (;;) {
-        /* We count ourselves and then read the gate; the helper moves the gate and then reads the
-         * count. Both are sequentially consistent, so at least one sees the other. */
-        page->calls_in_flight++;
+        page->calls_in_flight++; /* before the gate is read, as in gate_enter_if_open() */
         uint32_t position = page->gate;
         if (may_pass(position, kind)) return true;
         page->calls_in_flight--;
@@ -96,13 +94,23 @@ bool gate_enter(struct control *page, const char *name, enum call_kind kind, int
     }
 }
 
-void gate_leave(struct control *page, enum call_kind kind) {
-    if ((kind == CALL_USES_GPU || kind == CALL_RELEASES) && !is_ours) {
-        /* Relaxed: the decrement below publishes it to a helper that is about to lock. */
+/* Even the coarse clock is two libraries away, and seldom in the caches between two launches. */
+static bool clock_may_have_moved(void) {
+#if defined(__x86_64__)
+    static THREAD_LOCAL uint64_t last_tick;
+    uint64_t tick = __builtin_ia32_rdtsc() >> 21; /* about a millisecond */
+    if (tick == last_tick) return false;
+    last_tick = tick;
+#endif
+    return true;
+}
+
+HOT void gate_note_use(struct control *page) {
+    if (is_ours) return;
+    /* Relaxed: leaving the gate publishes it to a helper that is about to lock. */
+    if (clock_may_have_moved())
         atomic_store_explicit(&page->last_use_ns, roughly_now_ns(), memory_order_relaxed);
-        if (page->ring_on_use && atomic_exchange(&page->ring_on_use, 0)) helper_ring();
-    }
-    page->calls_in_flight--;
+    if (page->ring_on_use && atomic_exchange(&page->ring_on_use, 0)) helper_ring();
 }
 
 EXPORTED void ipy_ckpt_mark_cell_thread(int running) { runs_a_cell = running; }

@@ -150,7 +150,7 @@ int staging_munmap(void *address, size_t size) {
     return whole && release_later(address, mapped, resident, fixed) ? 0 : munmap(address, size);
 }
 
-static bool copy_if_ours(char *to, const char *from, size_t size) {
+__attribute__((noinline)) static bool copy_if_ours(char *to, const char *from, size_t size) {
     struct image *target = image_at(to, size), *source = image_at(from, size);
     if (!size || !(target || source)) return false;
     if (target && !source && image_holding(to, size)) {
@@ -171,8 +171,9 @@ static bool copy_if_ours(char *to, const char *from, size_t size) {
 }
 
 /* memmove serves both: old builds of libcuda ask for a memcpy that tolerates overlap. */
-void *staging_memmove(void *to, const void *from, size_t size) {
-    return image_count && copy_if_ours(to, from, size) ? to : memmove(to, from, size);
+HOT void *staging_memmove(void *to, const void *from, size_t size) {
+    if (__builtin_expect(!image_count, 1)) return memmove(to, from, size);
+    return copy_if_ours(to, from, size) ? to : memmove(to, from, size);
 }
 
 /* These return zero or an errno. They refuse anything that is not inside a frozen image. */

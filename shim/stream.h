@@ -7,9 +7,9 @@
  * and an ordinary store would first read each line that it overwrites. */
 void stream_copy(char *to, const char *from, size_t size);
 
-/* The same, into a buffer that the GPU reads next. This thread's next copy will probably start
- * `stride` bytes further on. */
-void stream_copy_for_gpu(char *to, const char *from, size_t size, size_t stride);
+/* A memcpy that leaves what it wrote in this core's cache, and meanwhile fetches as many bytes from
+ * `ahead` further on. Those need not exist. */
+void cached_copy(char *to, const char *from, size_t size, size_t ahead);
 
 /* On dense data this returns after a few bytes. */
 bool is_all_zero(const char *bytes, size_t size);

@@ -9,6 +9,8 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
+/* On the path of every launch. Such code is kept together, as it is mostly out of the caches. */
+#define HOT __attribute__((hot))
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
 #define MILLISECOND 1000000ull
 #define HUGE_PAGE ((size_t)2 << 20)

@@ -1,6 +1,7 @@
 """Every way into libcuda wakes a frozen process. Ungated, most of these calls would segfault."""
 
 import ctypes
+import platform
 import struct
 import subprocess
 
@@ -231,3 +232,9 @@ def test_a_program_bound_to_libcuda_at_its_start_is_gated_too(lab):
         assert HelperClient(early.pid, ControlPage.of_process(early.pid)).change("freeze").changed
         early.stdin.close()
         assert early.wait() == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the program is in x86-64 assembly")
+def test_a_forwarder_never_writes_to_its_callers_stack(lab):
+    program = build(lab.home / "sealed", PROGRAMS / "sealed_stack.c", LIBCUDA, "-Wl,-z,now")
+    subprocess.run([program], env=shim.preloading(lab.environ), check=True)

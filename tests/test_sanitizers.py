@@ -15,7 +15,8 @@ from ipy_ckpt.helper.client import HelperClient
 
 CYCLES = 12
 STAGING = (
-    "chunks codec control copy disk faulting image movers pages spare staging store stream system"
+    "chunks codec control copy disk faulting image movers pages route spare staging store stream "
+    "system"
 )
 
 
@@ -105,6 +106,14 @@ def test_every_byte_survives_random_streaming_faults_and_pokes(images, seed, san
 )
 def test_the_staging_in_a_corner(images, scenario):
     images(scenario)
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_parallel_copies_by_both_routes_and_the_choice_between_them(tmp_path, sanitizers):
+    sources = (SHIM / f"{name}.c" for name in ("copy", "route", "stream", "system"))
+    arguments = *flags_for(sanitizers), PROGRAMS / "routes.c", *sources
+    program = build(tmp_path / "routes", *arguments, "-Wl,--wrap=route_for_copy")
+    subprocess.run(unrandomized(program), check=True)
 
 
 @pytest.mark.parametrize("variant", [[], ["-DIPY_CKPT_PORTABLE"]], ids=["streaming", "portable"])

@@ -17,7 +17,7 @@ static void check(size_t size, size_t to_offset, size_t from_offset) {
     if (from_offset % 2)
         stream_copy(to + to_offset, from + from_offset, size);
     else
-        stream_copy_for_gpu(to + to_offset, from + from_offset, size, 2 << 20);
+        cached_copy(to + to_offset, from + from_offset, size, 2 << 20);
     assert(memcmp(to + to_offset, from + from_offset, size) == 0);
     for (size_t at = 0; at < to_offset; at++) assert(to[at] == UNTOUCHED);
     for (size_t at = end; at < end + LINE; at++) assert(to[at] == UNTOUCHED);

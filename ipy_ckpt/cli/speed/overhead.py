@@ -1,9 +1,10 @@
 """What the shim and the helper cost a kernel that is just running."""
 
 import os
+import random
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from statistics import median
 
@@ -27,9 +28,9 @@ class Launches:
     gated_minimum: float
     plain_minimum: float
     overhead_percent: float
-    """Of the medians."""
+    """Of the medians, which are over the processes' own medians."""
     noise_percent: float
-    """The same figure between two processes that both have no shim."""
+    """The same figure between the slowest and the fastest process with no shim."""
 
 
 @dataclass(frozen=True)
@@ -45,23 +46,39 @@ def resident(pid: int) -> int:
     return procfs.status_bytes(pid, "VmRSS")
 
 
-def launches(gated: Worker, plain: Worker, control: Worker) -> Launches:
-    times: dict[Worker, list[float]] = {gated: [], plain: [], control: []}
+@contextmanager
+def companions(*, preloaded: bool, count: int) -> Iterator[list[Worker]]:
+    """Workers that are making their contexts: all at once, as importing torch is slow."""
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker(preloaded=preloaded)) for _ in range(count)]
+        for worker in workers:
+            worker.send("open", True)
+        yield workers
+
+
+def processes_a_side() -> int:
+    """Two alike can differ by 2% in the cost of a launch, which is as much as we look for."""
+    return 2 if native.simulating() else 4
+
+
+def launches(gated: list[Worker], plain: list[Worker]) -> Launches:
+    times: dict[Worker, list[float]] = {worker: [] for worker in gated + plain}
     for worker in times:  # before pinning, which any thread that this starts would inherit
         worker.ask("time_launches", _LAUNCHES_A_ROUND)
     deadline = time.monotonic() + _window()
     with _on_one_core(*(worker.pid for worker in times)):
-        while not times[gated] or time.monotonic() < deadline:
-            for worker in times:
+        while not times[gated[0]] or time.monotonic() < deadline:
+            for worker in random.sample(list(times), len(times)):
                 times[worker].append(worker.ask("time_launches", _LAUNCHES_A_ROUND))
+    with_gate, without = ([median(times[worker]) for worker in side] for side in (gated, plain))
     return Launches(
-        rounds=len(times[gated]),
-        gated_median=median(times[gated]),
-        plain_median=median(times[plain]),
-        gated_minimum=min(times[gated]),
-        plain_minimum=min(times[plain]),
-        overhead_percent=100 * (median(times[gated]) / median(times[plain]) - 1),
-        noise_percent=100 * (median(times[control]) / median(times[plain]) - 1),
+        rounds=len(times[gated[0]]),
+        gated_median=median(with_gate),
+        plain_median=median(without),
+        gated_minimum=min(min(times[worker]) for worker in gated),
+        plain_minimum=min(min(times[worker]) for worker in plain),
+        overhead_percent=100 * (median(with_gate) / median(without) - 1),
+        noise_percent=100 * (max(without) / min(without) - 1),
     )
 
 

@@ -27,18 +27,11 @@ class Report:
 def measure(wanted: list[int] | None, repeats: int, slow_repeats: int) -> Report:
     _require_driver()
     with Worker() as worker:
-        with Worker(preloaded=False) as plain, Worker(preloaded=False) as control:
-            for each in (worker, plain, control):
-                each.send("open", True)  # all at once, as importing torch is slow
-            opened = worker.receive()
-            plain.receive()
-            control.receive()
-            if not worker.ask("start_helper"):
-                raise CheckpointError("The shim did not gate libcuda. Run `ipy-ckpt doctor`.")
-            chosen, left_out = sizes.choose(wanted, worker.ask("free_bytes"), worker.pid)
-            output.progress(f"Timing kernel launches on {opened['gpu']}, with {opened['data']}.")
-            launches = overhead.launches(worker, plain, control)
-            shim_bytes = overhead.resident(worker.pid) - overhead.resident(plain.pid)
+        opened = worker.ask("open", True)
+        _start_helper(worker)
+        chosen, left_out = sizes.choose(wanted, worker.ask("free_bytes"), worker.pid)
+        output.progress(f"Timing kernel launches on {opened['gpu']}, with {opened['data']}.")
+        launches, shim_bytes = _beside_plain_processes(worker)
         results = [cycles.measure(worker, size, repeats, slow_repeats) for size in chosen]
         output.progress("Watching the idle helper and shim.")
         running = overhead.running(worker, shim_bytes)
@@ -52,6 +45,26 @@ def measure(wanted: list[int] | None, repeats: int, slow_repeats: int) -> Report
         launches=launches,
         running=running,
     )
+
+
+def _start_helper(worker: Worker) -> None:
+    if not worker.ask("start_helper"):
+        raise CheckpointError("The shim did not gate libcuda. Run `ipy-ckpt doctor`.")
+
+
+def _beside_plain_processes(worker: Worker) -> tuple[overhead.Launches, int]:
+    """The cost of a launch, and the shim's memory."""
+    count = overhead.processes_a_side()
+    with (
+        overhead.companions(preloaded=True, count=count - 1) as gated,
+        overhead.companions(preloaded=False, count=count) as plain,
+    ):
+        for each in gated + plain:
+            each.receive()
+        for each in gated:
+            _start_helper(each)
+        launches = overhead.launches([worker, *gated], plain)
+        return launches, overhead.resident(worker.pid) - overhead.resident(plain[0].pid)
 
 
 def _require_driver() -> None:

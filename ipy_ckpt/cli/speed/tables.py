@@ -54,8 +54,8 @@ def _overhead_rows(report: Report) -> Iterator[tuple[str, ...]]:
         "a launch behind the gate",
         f"{launches.overhead_percent:+.1f}%",
         f"{launches.gated_median * 1e6:.2f} us against {launches.plain_median * 1e6:.2f} us, "
-        f"medians of {launches.rounds} rounds; two ungated processes differ by "
-        f"{launches.noise_percent:+.1f}%",
+        f"medians of {launches.rounds} rounds; the ungated processes differ by up to "
+        f"{launches.noise_percent:.1f}%",
     )
     yield (
         "memory",
