@@ -7,6 +7,7 @@
 #include "system.h"
 
 #define HARMLESS(call) {.name = call, .kind = CALL_HARMLESS}
+#define GLANCES(call) {.name = call, .kind = CALL_HARMLESS, .uncounted = true}
 #define RELEASES(call) {.name = call, .kind = CALL_RELEASES}
 #define ALLOCATES(call, how_much) \
     {.name = call, .effect = EFFECT_ALLOCATES, .hazard = HAZARD_NCCL, .takes = how_much}
@@ -26,15 +27,17 @@ static const struct call_rule rules[] = {
     CREATES_CONTEXT("cuDevicePrimaryCtxRetain", 1),
     CREATES_CONTEXT("cuCtxCreate", 2), /* later in some versions; then the helper has to guess */
 
-    HARMLESS("cuCtxGetCurrent"),
-    HARMLESS("cuCtxGetDevice"),
+    /* torch makes four of these for each launch. */
+    GLANCES("cuCtxGetCurrent"),
+    GLANCES("cuCtxGetDevice"),
+    GLANCES("cuDevicePrimaryCtxGetState"),
+
     HARMLESS("cuCtxSetCurrent"),
     HARMLESS("cuDeviceGet"),
     HARMLESS("cuDeviceGetAttribute"),
     HARMLESS("cuDeviceGetCount"),
     HARMLESS("cuDeviceGetName"),
     HARMLESS("cuDeviceGetUuid"),
-    HARMLESS("cuDevicePrimaryCtxGetState"),
     HARMLESS("cuDeviceTotalMem"),
     HARMLESS("cuDriverGetVersion"),
     HARMLESS("cuGetErrorName"),

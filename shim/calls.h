@@ -44,6 +44,9 @@ struct call_rule {
     enum hazard hazard;
     uint8_t argument;
     enum call_appetite takes;
+    /* It takes at most three arguments, and the driver answers it even in mid-checkpoint. So once
+     * it has found the gate open, no freeze need wait for it. */
+    bool uncounted;
 };
 
 const struct call_rule *rule_for_call(const char *name);

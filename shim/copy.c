@@ -57,8 +57,8 @@ static void copy_run(unsigned index) {
     atomic_store_explicit(&job.wrote, true, memory_order_relaxed); /* `unfinished` orders it */
 }
 
-/* Three quarters are dealt out in rounds, a stripe to each thread. The rest evens out their pace. */
-static size_t rounds_of_stripes(void) { return job.size / 4 * 3 / (job.piece_count * STRIPE); }
+/* Seven eighths are dealt out in rounds, a stripe to each thread. The rest evens out their pace. */
+static size_t rounds_of_stripes(void) { return job.size / 8 * 7 / (job.piece_count * STRIPE); }
 
 /* The GPU reads in order, and slowly from any one core's cache. Stripes keep every core answering.
  * A thread has the same ones in each copy, so it can fetch those of the next. */

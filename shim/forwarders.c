@@ -14,6 +14,7 @@
 #include "turn.h"
 
 #define SLOT_COUNT 8192
+#define UNCOUNTED_SLOTS 16 /* the first ones */
 #define STUB_SIZE 32
 #define MAX_RETRIES 8 /* a neighbour may take the room that was made for us */
 #define TEXT(number) #number
@@ -24,16 +25,19 @@
  * Each stub puts its own address in the eighth floating-point register, which no entry point uses,
  * and jumps there. */
 #if defined(__x86_64__)
-#define STUB "1: lea 1b(%rip), %r11\n movq %r11, %xmm7\n jmp forward\n"
+#define STUB(target) "1: lea 1b(%rip), %r11\n movq %r11, %xmm7\n jmp " target "\n"
 #elif defined(__aarch64__)
-#define STUB "1: adr x16, 1b\n fmov d7, x16\n b forward\n"
+#define STUB(target) "1: adr x16, 1b\n fmov d7, x16\n b " target "\n"
 #else
-#define STUB ""
+#define STUB(target) ""
 #endif
+#define STUBS(count, target) \
+    ".rept " AS_TEXT(count) "\n" STUB(target) ".balign " AS_TEXT(STUB_SIZE) "\n .endr\n"
 
 __asm__(".pushsection .text\n .balign " AS_TEXT(STUB_SIZE) "\n"
         ".globl stubs\n .hidden stubs\n stubs:\n"
-        ".rept " AS_TEXT(SLOT_COUNT) "\n" STUB ".balign " AS_TEXT(STUB_SIZE) "\n .endr\n"
+        STUBS(UNCOUNTED_SLOTS, "forward_uncounted")
+        STUBS(SLOT_COUNT - UNCOUNTED_SLOTS, "forward")
         ".popsection");
 extern char stubs[] __attribute__((visibility("hidden")));
 
@@ -50,8 +54,9 @@ struct slot {
     word (*function)(PARAMETERS);
     const struct call_rule *rule;
     const char *name;
+    /* From the rule, so that a call through an open gate need not read it. */
     enum call_kind kind;
-    bool ordinary; /* with the gate open, there is nothing to do but count it */
+    bool ordinary;
 };
 
 struct table_copy {
@@ -62,24 +67,22 @@ struct table_copy {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct slot slots[SLOT_COUNT];
-static size_t slots_used;
 static struct table_copy *table_copies;
 static THREAD_LOCAL bool inside_driver;
 
 static void *wrap_locked(const char *name, void *function) {
     if ((word)function - (word)stubs < SLOT_COUNT * STUB_SIZE) return function;
     const struct call_rule *rule = rule_for_call(name);
-    size_t index = 0;
-    while (index < slots_used && ((void *)slots[index].function != function ||
-                                  slots[index].rule != rule))
-        index++;
-    if (index == slots_used) {
-        char *kept_name = index < SLOT_COUNT ? strdup(name) : NULL;
-        if (!kept_name) return function;
+    size_t end = rule->uncounted ? UNCOUNTED_SLOTS : SLOT_COUNT;
+    for (size_t index = rule->uncounted ? 0 : UNCOUNTED_SLOTS; index < end; index++) {
+        struct slot *slot = &slots[index];
+        char *kept_name = slot->function ? NULL : strdup(name);
         bool ordinary = !rule->effect && !rule->takes;
-        slots[slots_used++] = (struct slot){function, rule, kept_name, rule->kind, ordinary};
+        if (kept_name) *slot = (struct slot){function, rule, kept_name, rule->kind, ordinary};
+        if ((void *)slot->function == function && slot->rule == rule)
+            return stubs + index * STUB_SIZE;
     }
-    return stubs + index * STUB_SIZE;
+    return function;
 }
 
 static void *wrap(const char *name, void *function) {
@@ -240,11 +243,15 @@ __attribute__((noinline)) static word forward_with_care(PARAMETERS, const struct
     }
 }
 
-/* One torch operation makes five calls, and this is all that they run of the shim. */
-__attribute__((used)) HOT word forward(PARAMETERS, double stub_bits) {
+static const struct slot *slot_of(double stub_bits) {
     word stub;
     memcpy(&stub, &stub_bits, sizeof stub);
-    const struct slot *slot = &slots[(stub - (word)stubs) / STUB_SIZE];
+    return &slots[(stub - (word)stubs) / STUB_SIZE];
+}
+
+/* Through an open gate, these two are all that a launch runs. */
+__attribute__((used)) HOT word forward(PARAMETERS, double stub_bits) {
+    const struct slot *slot = slot_of(stub_bits);
     struct control *page = control;
     if (__builtin_expect(!slot->ordinary || !page || inside_driver || !gate_enter_if_open(page), 0))
         return forward_with_care(ARGUMENTS, slot, __builtin_return_address(0));
@@ -255,8 +262,19 @@ __attribute__((used)) HOT word forward(PARAMETERS, double stub_bits) {
     return result;
 }
 
+__attribute__((used)) HOT word forward_uncounted(word a0, word a1, word a2, double f0, double f1,
+                                                 double f2, double f3, double f4, double f5,
+                                                 double f6, double stub_bits) {
+    const struct slot *slot = slot_of(stub_bits);
+    struct control *page = control;
+    if (__builtin_expect(page && page->gate == GATE_OPEN, 1))
+        return ((word (*)(word, word, word))(void *)slot->function)(a0, a1, a2);
+    return forward_with_care(a0, a1, a2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, f0, f1,
+                             f2, f3, f4, f5, f6, slot, NULL);
+}
+
 bool forwarders_install(void *library) {
-    return sizeof STUB > 1 && library_wrap_exports(library, wrap);
+    return sizeof STUB("") > 1 && library_wrap_exports(library, wrap);
 }
 
 void forwarders_forget_in_child(void) { lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }

@@ -204,6 +204,40 @@ calls = Background(gpu, **{name: lambda n=name: gpu.call(n, *queries[n]) for nam
     assert target("calls.start(); sorted(calls.pending())") == []
 
 
+def test_the_queries_that_the_gate_does_not_count_answer_all_through_a_cycle(observer, own_target):
+    own_target("""
+def ask(name, *args):
+    answer = ctypes.c_uint64()
+    return getattr(gpu.lib, name)(*args, ctypes.byref(answer)), answer.value
+def answers_to(*query):
+    answers = {ask(*query)}
+    while going:
+        answers.add(ask(*query))
+    seen[query[0]] = answers
+def watching(*query):
+    expected[query[0]] = {ask(*query)}
+    return lambda: answers_to(*query)
+going, seen, expected = True, {}, {}
+queries = [
+    ("cuCtxGetCurrent",),
+    ("cuCtxGetDevice",),
+    ("cuDevicePrimaryCtxGetState", 0, ctypes.create_string_buffer(4)),
+]
+if hasattr(gpu.lib, "cuCtxGetDevice_v2"):
+    gpu.lib.second_version = lambda device: gpu.lib.cuCtxGetDevice_v2(device, None)
+    queries.append(("second_version",))
+calls = Background(gpu, **{query[0]: watching(*query) for query in queries})
+calls.start()
+""")
+    client = RemoteClient(observer, own_target)
+    for _ in range(3):
+        client.freeze()
+        client.thaw()
+    assert own_target("going = False; sorted(calls.pending())") == []
+    assert own_target("seen") == own_target("expected")
+    assert own_target("{result for answers in seen.values() for result, _ in answers}") == {0}
+
+
 def test_work_blocks_until_the_process_is_unlocked(observer, own_target):
     own_target("""
 spare = gpu.alloc(MIB)

@@ -5,6 +5,7 @@
 
 int cuInit(unsigned flags);
 int cuDeviceGetCount(int *count);
+int cuCtxGetCurrent(void **context);
 
 enum { STACK = 1 << 20, SEALED = 4096 };
 
@@ -18,5 +19,7 @@ int main(void) {
     int count = 0;
     assert(call_on(stack + STACK, cuInit, 0) == 0); /* one that the gate looks into */
     assert(call_on(stack + STACK, cuDeviceGetCount, &count) == 0 && count);
+    void *context = &count;
+    assert(call_on(stack + STACK, cuCtxGetCurrent, &context) == 0 && !context); /* uncounted */
     return 0;
 }
