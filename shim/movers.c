@@ -189,9 +189,11 @@ void movers_keep_up(void) {
 
 /* A chunk that is back in memory may count on its slot only if nothing has touched the file. */
 static void reserve(void) {
-    if (store_was_disturbed())
-        for (struct chunk *chunk = chunks.all; chunk < chunks.all + chunks.count; chunk++)
-            if (!chunk->only_on_disk) chunk->slot = NO_SLOT;
+    chunks_unlock(); /* a thaw must not wait for a disk that has stopped answering */
+    bool disturbed = store_was_disturbed();
+    chunks_lock();
+    for (struct chunk *chunk = chunks.all; disturbed && chunk < chunks.all + chunks.count; chunk++)
+        if (!chunk->only_on_disk) chunk->slot = NO_SLOT;
     char directory[sizeof control->disk_directory + 1] = {0};
     for (size_t index = 0; index < sizeof control->disk_directory; index++)
         directory[index] = control->disk_directory[index];

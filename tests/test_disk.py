@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from support.compiler import PROGRAMS, build_library
 from support.kernels import wait_for_exit
 from support.target import MIB, TargetError, wait_until
 
@@ -39,6 +40,22 @@ def dense(lab):
         return script
 
     return start
+
+
+@pytest.fixture
+def stalling(dense, lab):
+    """A script, and a context manager in which one kind of call to its disk does not return."""
+
+    @contextmanager
+    def stalled(call):
+        (lab.home / call).touch()
+        yield
+        (lab.home / call).unlink()
+        wait_until(lambda: script.page.shim.disk_done == script.page.shim.disk_ordered)
+
+    library = build_library(lab.home / "stalls.so", PROGRAMS / "stalling_disk.c", "-ldl")
+    script = dense(LD_PRELOAD=str(library), STALLS=str(lab.home), IPY_CKPT_DISK_TIMEOUT="2s")
+    return script, stalled
 
 
 def image_file(process, lab):
@@ -317,3 +334,38 @@ def test_the_commands_move_a_kernel_to_disk_and_show_it_there(dense, lab):
     wait_until(lambda: re.search(r"ON DISK.*\n.* frozen .* 98 MiB", command("ps")))
     assert re.search(rf"ipy_ckpt_disk_bytes\S* {ON_DISK}\n", command("metrics"))
     assert script.whole()
+
+
+SILENT = "has not answered for 2 s. Nothing is lost"
+
+
+def test_a_disk_that_stalls_in_a_reservation_refuses_freezes_and_holds_up_no_thaw(stalling):
+    script, stalled = stalling
+    script("ipy_ckpt.freeze().changed")
+    with stalled("fallocate"):
+        with pytest.raises(TargetError, match=f"stays frozen in RAM.*{SILENT}"):
+            script(TO_DISK)
+        assert script("digest() == expected")
+        for freeze in TO_DISK, "ipy_ckpt.freeze()":
+            with pytest.raises(TargetError, match=f"FreezeRefused.*{SILENT}"):
+                script(freeze)
+    assert "is on disk" in script(TO_DISK)
+    assert script("digest() == expected")
+
+
+def test_a_disk_that_stalls_in_a_write_says_so_and_loses_nothing(stalling):
+    script, stalled = stalling
+    script("ipy_ckpt.freeze().changed")
+    with stalled("pwritev2"):
+        assert SILENT in script(TO_DISK)
+        with pytest.raises(TargetError, match=SILENT):
+            script("ipy_ckpt.thaw()")
+    assert script("digest() == expected")
+
+
+def test_a_disk_that_stalls_in_a_read_says_so_and_loses_nothing(stalling):
+    script, stalled = stalling
+    script(TO_DISK)
+    with stalled("pread"), pytest.raises(TargetError, match=SILENT):
+        script("ipy_ckpt.thaw()")
+    assert script("digest() == expected")

@@ -1,11 +1,13 @@
 """Gives the shim its orders about the image's file, and explains its answers."""
 
 import errno
+import math
 import os
+import time
 
 from ipy_ckpt.control import ControlPage, DiskOrder
 from ipy_ckpt.errors import CheckpointError
-from ipy_ckpt.units import format_size, printable
+from ipy_ckpt.units import format_duration, format_size, printable
 
 DAMAGED = errno.EBADMSG  # these three as in shim/store.h
 _IN_MEMORY = errno.EMEDIUMTYPE
@@ -13,11 +15,18 @@ _NO_CHECKSUM = errno.ELIBACC
 _ELSEWHERE = "set disk_dir to a directory on another disk"
 
 
+class Stalled(CheckpointError):
+    """The order in hand is getting nowhere. It still stands, and may yet end."""
+
+
 class Disk:
     """The order in hand is in the control page, so a new helper finds it there."""
 
     def __init__(self, page: ControlPage) -> None:
+        self.patience = math.inf
         self._page = page
+        self._progress: tuple[int, ...] = ()
+        self._progress_at = 0.0
 
     @property
     def doing(self) -> DiskOrder | None:
@@ -39,6 +48,17 @@ class Disk:
         if self.doing is not None:
             self._page.shim.disk_stop = True
             self._wait()
+
+    def require_progress(self) -> None:
+        shim, now = self._page.shim, time.monotonic()
+        progress = shim.disk_ordered, shim.disk_bytes, shim.verified_bytes
+        if progress != self._progress:
+            self._progress, self._progress_at = progress, now
+        elif self.doing is not None and now - self._progress_at > self.patience:
+            raise Stalled(
+                f"{self.directory} has not answered for {format_duration(self.patience)}. Nothing "
+                "is lost. Check that disk and try again; if it is only slow, raise disk_timeout."
+            )
 
     def reserve(self, size: int, directory: str) -> None:
         """A file that already exists stays where it is."""
@@ -80,6 +100,7 @@ class Disk:
 
     def _wait(self) -> None:
         while self.doing is not None:
+            self.require_progress()
             self._page.wait_for_change("disk_done", self._page.shim.disk_ordered - 1, 0.1)
 
     def _why_not_reserved(self, error: int, size: int) -> str:

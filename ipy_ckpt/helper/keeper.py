@@ -96,6 +96,7 @@ class Keeper:
         chosen = self._settings = settings.load(self._environment)
         shim = self._kernel.page.shim
         shim.huge_pages, shim.keep_buffer = chosen.huge_pages, chosen.keep_buffer
+        self._kernel.storage.disk.patience = chosen.disk_timeout
 
     def _recover(self) -> None:
         if not self._kernel.stepper.at_rest:

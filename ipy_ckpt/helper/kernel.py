@@ -12,6 +12,7 @@ from ipy_ckpt.control import ControlPage, Phase
 from ipy_ckpt.driver import nvml
 from ipy_ckpt.errors import CheckpointError, FreezeRefused
 from ipy_ckpt.helper import checks, footprint, observing, placement, room, tuning
+from ipy_ckpt.helper.disk import Stalled
 from ipy_ckpt.helper.placement import Place
 from ipy_ckpt.helper.pocket import Pocket
 from ipy_ckpt.helper.stepper import Stepper
@@ -195,6 +196,7 @@ class Kernel:
     ) -> list[Footprint]:
         """Sets `to_disk` in the control page. A freeze that streams gives up its `turn`."""
         with _as_refusal():
+            self.storage.disk.stop()  # even a freeze into RAM would wait for it, in mid-checkpoint
             footprints = self.measure()
             image, exact = sum(self.holds.values()), self.journal.gpu_bytes is not None
             checks.require_way_back(self.holds, settings)
@@ -261,5 +263,5 @@ class Kernel:
 def _as_refusal() -> Iterator[None]:
     try:
         yield
-    except (room.NotYet, nvml.NvmlError) as error:
+    except (room.NotYet, nvml.NvmlError, Stalled) as error:
         raise FreezeRefused(f"Not frozen: {error}") from None

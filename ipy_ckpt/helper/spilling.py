@@ -69,6 +69,14 @@ class Spilling:
         self._requests[request] = answer
 
     def tick(self, settings: Settings, thaw_wanted: bool) -> float:
+        try:
+            return self._tick(settings, thaw_wanted)
+        except disk.Stalled as stall:
+            while self._requests:
+                self._requests.popitem()[1]([f"Not all of the image is on disk yet: {stall}"])
+            return _POLL
+
+    def _tick(self, settings: Settings, thaw_wanted: bool) -> float:
         self._catch_up(settings)
         page, image, now = self._kernel.page, self._image, time.monotonic()
         if page.phase is not Phase.FROZEN or not page.shim.staged_bytes:
@@ -99,6 +107,7 @@ class Spilling:
                 self._limit_memory(streaming=True)
                 return True
             self._read()
+        self._disk.require_progress()
         if not self._kernel.journal.loading:
             self._kernel.journal.loading = True
             self._kernel.save()
@@ -111,6 +120,7 @@ class Spilling:
                 self._disk.stop()
         elif self._requests and all(request.cancelled() for request in self._requests):
             self._disk.stop()
+        self._disk.require_progress()
         return _POLL
 
     def _write_when_due(self, now: float) -> float:
@@ -149,6 +159,7 @@ class Spilling:
         self._begin(DiskOrder.READ)
 
     def _begin(self, order: DiskOrder) -> None:
+        self._disk.stop()  # first, as it may fail
         self._ordered, self._image.verified_at = order, -math.inf
         shim = self._kernel.page.shim
         self._kernel.journal.to_read = shim.disk_bytes

@@ -13,7 +13,7 @@ from ipy_ckpt.control import ControlPage, DiskOrder, Phase
 from ipy_ckpt.driver import nvml
 from ipy_ckpt.errors import CheckpointError, FreezeRefused
 from ipy_ckpt.helper import checks, room
-from ipy_ckpt.helper.disk import Disk
+from ipy_ckpt.helper.disk import Disk, Stalled
 from ipy_ckpt.helper.stepper import Cancelled
 from ipy_ckpt.settings import Settings
 from ipy_ckpt.units import MIB, format_size
@@ -106,7 +106,8 @@ class Storage:
         finally:
             fields = self._page.shim
             if fields.to_disk and not (self._page.phase is Phase.FROZEN and fields.staged_bytes):
-                self.disk.begin(DiskOrder.TRIM)
+                with suppress(Stalled):
+                    self.disk.begin(DiskOrder.TRIM)
 
     def _host_memory_is_scarce(self, settings: Settings) -> bool:
         on_all_gpus = sum(device.memory().used for device in nvml.devices())
