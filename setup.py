@@ -15,15 +15,8 @@ LIBRARIES = {
     "ipy_ckpt._native.sim.nvml": ("libnvidia-ml.so.1", ["shim/sim/*.c", "shim/sim/nvml/*.c"]),
 }
 FILE_NAMES = {name.rpartition(".")[2]: file for name, (file, _) in LIBRARIES.items()}
-COMPILE = [
-    "-std=gnu11",
-    "-O2",
-    "-D_GNU_SOURCE",
-    "-fvisibility=hidden",
-    "-fno-plt",
-    "-Wall",
-    "-Wextra",
-]
+COMPILE = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fvisibility=hidden", "-Wall", "-Wextra"]
+SHIM_ONLY = ["-fno-plt"]  # the stand-ins call through jump slots, as the real libcuda does
 
 
 def extension(name: str, file: str, patterns: list[str]) -> Extension:
@@ -31,7 +24,7 @@ def extension(name: str, file: str, patterns: list[str]) -> Extension:
         name,
         sources=sorted(source for pattern in patterns for source in glob(pattern)),
         depends=glob("shim/**/*.h", recursive=True),
-        extra_compile_args=[*COMPILE, "-pthread"],
+        extra_compile_args=[*COMPILE, "-pthread", *(SHIM_ONLY if name.endswith(".shim") else [])],
         extra_link_args=["-pthread", f"-Wl,-soname,{file}", "-Wl,-Bsymbolic", "-Wl,-z,now"],
         libraries=["dl"],
     )

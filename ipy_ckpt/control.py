@@ -114,6 +114,8 @@ class ShimFields(ctypes.Structure):
         ("disk_directory", c_char * 2048),
         ("tracing", c_uint32),
         ("spans", Span * len(SpanKind)),
+        ("disk_calls_begun", c_uint32),
+        ("disk_calls_ended", c_uint32),
     )
 
 

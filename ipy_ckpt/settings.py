@@ -100,7 +100,7 @@ class Settings:
     disk_dir: str = _setting("/var/tmp", _path)
     disk_after: float = _setting(math.inf, parse_idle_time)
     disk_fallback: bool = _setting(True, _switch)
-    disk_timeout: float = _setting(30.0, parse_duration)
+    disk_timeout: float = _setting(30.0, parse_idle_time)
     max_image_ram: int = _setting(0, parse_size)
     read_ahead: bool = _setting(True, _switch)
 

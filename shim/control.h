@@ -117,6 +117,10 @@ struct control {
     /* For %gpu_trace, which sets `tracing` and clears the rest. */
     _Atomic uint32_t tracing;
     struct span spans[SPAN_COUNT];
+
+    /* Calls to the disk, by which the helper tells a slow one from one that does not answer. */
+    _Atomic uint32_t disk_calls_begun;
+    _Atomic uint32_t disk_calls_ended;
 };
 
 /* Null until the process first uses CUDA or our API, and again in a forked child. */

@@ -11,8 +11,18 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include "control.h"
 #include "store.h"
 #include "system.h"
+
+#define RESERVED_AT_ONCE ((size_t)1 << 30)
+#define COUNTED(call)                     \
+    ({                                    \
+        control->disk_calls_begun++;      \
+        __typeof__(call) result = (call); \
+        control->disk_calls_ended++;      \
+        result;                           \
+    })
 
 static int create_nameless(const char *directory) {
     int file = open(directory, O_TMPFILE | O_RDWR | O_EXCL | O_CLOEXEC, 0600);
@@ -44,11 +54,14 @@ static bool could_fit(int file, size_t size) {
 
 int disk_reserve(int file, size_t size) {
     if (!could_fit(file, size)) return ENOSPC;
-    return size && fallocate(file, 0, 0, (off_t)size) ? errno : 0;
+    for (size_t at = 0; at < size; at += RESERVED_AT_ONCE)
+        if (COUNTED(fallocate(file, 0, (off_t)at, (off_t)smaller(RESERVED_AT_ONCE, size - at))))
+            return errno;
+    return 0;
 }
 
 void disk_give_back(int file, off_t offset, size_t size) {
-    (void)!fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, (off_t)size);
+    COUNTED(fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, (off_t)size));
 }
 
 static bool is_cached(int file) { return !(fcntl(file, F_GETFL) & O_DIRECT); }
@@ -57,7 +70,8 @@ int disk_write(int file, const char *bytes, size_t size, off_t offset) {
     for (size_t done = 0; done < size;) {
         bool cached = is_cached(file);
         struct iovec rest = {(void *)(bytes + done), size - done};
-        ssize_t count = pwritev2(file, &rest, 1, offset + (off_t)done, cached ? RWF_DSYNC : 0);
+        ssize_t count =
+            COUNTED(pwritev2(file, &rest, 1, offset + (off_t)done, cached ? RWF_DSYNC : 0));
         if (count < 0 && errno == EINTR) continue;
         /* Some file systems accept O_DIRECT, and then refuse the writes. */
         if (count < 0 && errno == EINVAL && !cached && fcntl(file, F_SETFL, 0) == 0) continue;
@@ -70,7 +84,7 @@ int disk_write(int file, const char *bytes, size_t size, off_t offset) {
 
 int disk_read(int file, char *to, size_t size, off_t offset) {
     for (size_t done = 0; done < size;) {
-        ssize_t count = pread(file, to + done, size - done, offset + (off_t)done);
+        ssize_t count = COUNTED(pread(file, to + done, size - done, offset + (off_t)done));
         if (count < 0 && errno == EINTR) continue;
         if (count < 0) return errno;
         if (count == 0 || (size_t)count % DISK_BLOCK) return ENODATA;

@@ -199,6 +199,7 @@ static void reserve(void) {
         directory[index] = control->disk_directory[index];
     chunks_unlock();
     control->disk_error = (uint32_t)store_reserve(directory, control->disk_size);
+    if (!control->disk_error) control->has_file = true;
     chunks_lock();
 }
 
@@ -213,7 +214,8 @@ static void carry_out(enum disk_order order) {
     if (order == DISK_WRITE) run_movers(write_step);
     bool all_written = order == DISK_WRITE && chunks.count && !chunks.unsaved_bytes;
     chunks_unlock();
-    if (all_written || order == DISK_TRIM) store_trim();
+    bool abandoned = order == DISK_RESERVE && control->disk_stop && control->has_file;
+    if (all_written || abandoned || order == DISK_TRIM) store_trim();
 }
 
 static void *take_orders(void *unused) {

@@ -54,7 +54,7 @@ def stalling(dense, lab):
         wait_until(lambda: script.page.shim.disk_done == script.page.shim.disk_ordered)
 
     library = build_library(lab.home / "stalls.so", PROGRAMS / "stalling_disk.c", "-ldl")
-    script = dense(LD_PRELOAD=str(library), STALLS=str(lab.home), IPY_CKPT_DISK_TIMEOUT="2s")
+    script = dense(LD_PRELOAD=str(library), STALLS=str(lab.home), IPY_CKPT_DISK_TIMEOUT="1.5s")
     return script, stalled
 
 
@@ -336,19 +336,22 @@ def test_the_commands_move_a_kernel_to_disk_and_show_it_there(dense, lab):
     assert script.whole()
 
 
-SILENT = "has not answered for 2 s. Nothing is lost"
+SILENT = "has not answered for 1.50 s. Nothing is lost"
 
 
-def test_a_disk_that_stalls_in_a_reservation_refuses_freezes_and_holds_up_no_thaw(stalling):
+def test_a_disk_that_stalls_in_a_reservation_refuses_freezes_and_holds_up_no_thaw(stalling, lab):
     script, stalled = stalling
     script("ipy_ckpt.freeze().changed")
     with stalled("fallocate"):
         with pytest.raises(TargetError, match=f"stays frozen in RAM.*{SILENT}"):
             script(TO_DISK)
+        os.kill(script.page.python.helper_pid, signal.SIGKILL)
         assert script("digest() == expected")
         for freeze in TO_DISK, "ipy_ckpt.freeze()":
             with pytest.raises(TargetError, match=f"FreezeRefused.*{SILENT}"):
                 script(freeze)
+    assert script.page.shim.has_file
+    assert image_file(script, lab).stat().st_blocks * 512 < MIB  # what came late went back
     assert "is on disk" in script(TO_DISK)
     assert script("digest() == expected")
 
@@ -360,6 +363,9 @@ def test_a_disk_that_stalls_in_a_write_says_so_and_loses_nothing(stalling):
         assert SILENT in script(TO_DISK)
         with pytest.raises(TargetError, match=SILENT):
             script("ipy_ckpt.thaw()")
+    wait_until(lambda: not script("ipy_ckpt.status().notes"))
+    script(TO_DISK)
+    assert script.page.shim.disk_bytes == ON_DISK
     assert script("digest() == expected")
 
 
@@ -368,4 +374,22 @@ def test_a_disk_that_stalls_in_a_read_says_so_and_loses_nothing(stalling):
     script(TO_DISK)
     with stalled("pread"), pytest.raises(TargetError, match=SILENT):
         script("ipy_ckpt.thaw()")
+    assert script("digest() == expected")
+
+
+def test_a_disk_that_stalls_in_mid_stream_is_named_in_the_log(stalling):
+    script, stalled = stalling
+    script(f"import os; os.environ.update({TIGHT})")
+    with stalled("pwritev2"):
+        script.send("ipy_ckpt.freeze().changed")
+        wait_until(lambda: SILENT in script.log.read_text())
+    assert script.receive()
+    assert script("digest() == expected")
+
+
+def test_a_disk_that_is_slow_to_give_space_back_has_not_stalled(stalling, lab):
+    script, _ = stalling
+    script("gpu.memset32(data, 7, size // 4); gpu.add(data, size // 8, 1); expected = digest()")
+    (lab.home / "slow").touch()
+    assert "had to be written" in script(TO_DISK)
     assert script("digest() == expected")

@@ -3,15 +3,19 @@
 import errno
 import math
 import os
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-from ipy_ckpt.control import ControlPage, DiskOrder
+from ipy_ckpt.control import ControlPage, DiskOrder, Phase
 from ipy_ckpt.errors import CheckpointError
 from ipy_ckpt.units import format_duration, format_size, printable
 
 DAMAGED = errno.EBADMSG  # these three as in shim/store.h
 _IN_MEMORY = errno.EMEDIUMTYPE
 _NO_CHECKSUM = errno.ELIBACC
+_LONGEST_GAP = 1.0  # between two looks; a longer one means that we were stopped ourselves
 _ELSEWHERE = "set disk_dir to a directory on another disk"
 
 
@@ -25,8 +29,8 @@ class Disk:
     def __init__(self, page: ControlPage) -> None:
         self.patience = math.inf
         self._page = page
-        self._progress: tuple[int, ...] = ()
-        self._progress_at = 0.0
+        self._progress = 0, 0, 0
+        self._looked_at = self._silent_for = 0.0
 
     @property
     def doing(self) -> DiskOrder | None:
@@ -49,16 +53,36 @@ class Disk:
             self._page.shim.disk_stop = True
             self._wait()
 
+    @property
+    def stall(self) -> str:
+        return (
+            f"{self._silence}. Nothing is lost. Check that disk and try again; if it is only slow, "
+            "raise disk_timeout."
+        )
+
     def require_progress(self) -> None:
-        shim, now = self._page.shim, time.monotonic()
-        progress = shim.disk_ordered, shim.disk_bytes, shim.verified_bytes
-        if progress != self._progress:
-            self._progress, self._progress_at = progress, now
-        elif self.doing is not None and now - self._progress_at > self.patience:
-            raise Stalled(
-                f"{self.directory} has not answered for {format_duration(self.patience)}. Nothing "
-                "is lost. Check that disk and try again; if it is only slow, raise disk_timeout."
-            )
+        if self._is_silent(awaited=self.doing is not None):
+            raise Stalled(self.stall)
+
+    @contextmanager
+    def watched(self, say: Callable[[str], None]) -> Iterator[None]:
+        """For a step of the driver that streams. It cannot be given up, so we only tell of it."""
+        shim, over = self._page.shim, threading.Event()
+
+        def watch() -> None:
+            while not over.wait(0.25):
+                if self._is_silent(awaited=shim.disk_calls_begun != shim.disk_calls_ended):
+                    say(f"{self._silence}. Nothing is lost: the driver goes on when it does.")
+                    return
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        if shim.disk_bytes or (shim.to_disk and self._page.phase is not Phase.RESTORING):
+            with suppress(RuntimeError):  # no thread is to be had
+                watcher.start()
+        try:
+            yield
+        finally:
+            over.set()
 
     def reserve(self, size: int, directory: str) -> None:
         """A file that already exists stays where it is."""
@@ -70,10 +94,13 @@ class Disk:
             shim.disk_directory = path[:2047]
         shim.disk_size = size
         self.begin(DiskOrder.RESERVE)
-        self._wait()
+        try:
+            self._wait()
+        except Stalled:
+            shim.disk_stop = True  # so that the space is given back, should it come after all
+            raise
         if shim.disk_error:
             raise CheckpointError(self._why_not_reserved(shim.disk_error, size))
-        shim.has_file = True
 
     def write_failure(self) -> str | None:
         if not (error := self._page.shim.disk_error):
@@ -97,6 +124,18 @@ class Disk:
             "still frozen. Check that disk and thaw again; if that fails too, save what is in host "
             "memory without using the GPU, and restart the kernel."
         )
+
+    @property
+    def _silence(self) -> str:
+        return f"{self.directory} has not answered for {format_duration(self.patience)}"
+
+    def _is_silent(self, awaited: bool) -> bool:
+        shim, now = self._page.shim, time.monotonic()
+        progress = shim.disk_ordered, shim.disk_calls_ended, shim.disk_bytes
+        gap = min(now - self._looked_at, _LONGEST_GAP)
+        self._silent_for = self._silent_for + gap if awaited and progress == self._progress else 0
+        self._progress, self._looked_at = progress, now
+        return self._silent_for > self.patience
 
     def _wait(self) -> None:
         while self.doing is not None:

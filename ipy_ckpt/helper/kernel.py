@@ -139,7 +139,8 @@ class Kernel:
                 self.journal.resident_before = procfs.status_bytes(self.pid, "RssAnon")
                 self.journal.census = observing.census(self.pid, before)
                 self.save()
-                self.stepper.checkpoint()
+                with self.storage.disk.watched(self.log):
+                    self.stepper.checkpoint()
         missed = threads.fault and not self.page.shim.staged_bytes
         return [*([_UNACCELERATED] if missed else []), *checks.children_on_gpu(self.pid, before)]
 
@@ -160,7 +161,8 @@ class Kernel:
                 self.journal.woken_by = reason
                 self.save()
                 place.require_room()  # last of all, to keep the race with others short
-                self.stepper.restore(devices, place.device_map())
+                with self.storage.disk.watched(self.log):
+                    self.stepper.restore(devices, place.device_map())
         journal, seconds = self.journal, time.monotonic() - started
         journal.moved = place.after(journal.moved)
         journal.count(thaws=1, thaw_seconds=seconds)

@@ -35,6 +35,15 @@ def serve(pid: int, lock: int, doorbell: int, pocket: tuple[int, int]) -> NoRetu
     keeper.give_way_to(lambda: bool(select.select([listener], [], [], 0)[0]))
     with suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)  # compiling pynvml, if it has no .pyc, leaves 12 MiB
+    try:
+        _loop(keeper, listener, doorbell)
+    except OSError:
+        if procfs.is_alive(pid):
+            raise
+        _end(board)
+
+
+def _loop(keeper: Keeper, listener: socket.socket, doorbell: int) -> NoReturn:
     while True:
         pause = keeper.tick()
         timeout = None if pause == math.inf else min(pause, _LONGEST_SLEEP)

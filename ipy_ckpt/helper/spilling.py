@@ -44,7 +44,9 @@ class Spilling:
         self._kernel = kernel
         self._disk = kernel.storage.disk
         self._requests: dict[Request, Callable[[list[str]], None]] = {}
-        self._ordered = self._disk.doing
+        self._ordered: DiskOrder | None = None
+        if self._disk.doing in (DiskOrder.READ, DiskOrder.WRITE):  # the others need no follow-up
+            self._ordered = self._disk.doing
         self._image = _Image(self._identity(), kernel.page.python.visits)
 
     @property
@@ -59,8 +61,8 @@ class Spilling:
         if not self._kernel.page.shim.staged_bytes:
             answer(["The image stays in RAM: only an accelerated freeze can go to disk."])
             return
-        if self._ordered is DiskOrder.READ:
-            self._disk.stop()  # now, or the reservation's outcome would be taken for the read's
+        if self._ordered is DiskOrder.READ or self._kernel.page.shim.disk_stop:
+            self._disk.stop()  # now, or the reservation's outcome would be taken for that order's
         self._catch_up(settings)
         if self._ordered is not DiskOrder.WRITE:
             self._write()
@@ -73,11 +75,14 @@ class Spilling:
             return self._tick(settings, thaw_wanted)
         except disk.Stalled as stall:
             while self._requests:
-                self._requests.popitem()[1]([f"Not all of the image is on disk yet: {stall}"])
+                self._requests.popitem()[1]([f"Not all of the image is on disk: {stall}"])
             return _POLL
 
     def _tick(self, settings: Settings, thaw_wanted: bool) -> float:
         self._catch_up(settings)
+        if self._disk.doing is None and self._kernel.journal.obstacle == self._disk.stall:
+            self._kernel.journal.obstacle = None
+            self._kernel.save()
         page, image, now = self._kernel.page, self._image, time.monotonic()
         if page.phase is not Phase.FROZEN or not page.shim.staged_bytes:
             return math.inf
@@ -104,6 +109,8 @@ class Spilling:
         if self._ordered is None:
             # `disk_bytes` would miss a chunk that the checkpoint's movers are still writing.
             if not shim.has_slots or time.monotonic() - self._image.verified_at < _VERIFIED_FOR:
+                if shim.disk_bytes:
+                    self._disk.stop()  # the restore would wait for a reservation, without a timeout
                 self._limit_memory(streaming=True)
                 return True
             self._read()

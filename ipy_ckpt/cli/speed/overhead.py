@@ -13,8 +13,10 @@ import psutil
 from ipy_ckpt import native, procfs
 from ipy_ckpt.cli.scratch.worker import Worker
 from ipy_ckpt.control import ControlPage
+from ipy_ckpt.units import GIB
 
 _LAUNCHES_A_ROUND = 200  # too few to fill the driver's queue, so that the CPU's cost is what shows
+_ROOM_A_PROCESS = GIB  # on the GPU and on the host
 _SETTLING = 0.5  # the helper takes a last look once the GPU has gone quiet
 
 
@@ -56,9 +58,9 @@ def companions(*, preloaded: bool, count: int) -> Iterator[list[Worker]]:
         yield workers
 
 
-def processes_a_side() -> int:
+def processes_a_side(room: int) -> int:
     """Two alike can differ by 2% in the cost of a launch, which is as much as we look for."""
-    return 2 if native.simulating() else 4
+    return 2 if native.simulating() else max(2, min(4, room // (2 * _ROOM_A_PROCESS)))
 
 
 def launches(gated: list[Worker], plain: list[Worker]) -> Launches:

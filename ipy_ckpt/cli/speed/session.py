@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ipy_ckpt import native, settings
+from ipy_ckpt import host, native, settings
 from ipy_ckpt.cli import output
 from ipy_ckpt.cli.scratch.worker import Worker
 from ipy_ckpt.cli.speed import cycles, hardware, overhead, sizes
@@ -54,7 +54,9 @@ def _start_helper(worker: Worker) -> None:
 
 def _beside_plain_processes(worker: Worker) -> tuple[overhead.Launches, int]:
     """The cost of a launch, and the shim's memory."""
-    count = overhead.processes_a_side()
+    count = overhead.processes_a_side(
+        min(worker.ask("free_bytes"), host.memory_headroom(worker.pid).size)
+    )
     with (
         overhead.companions(preloaded=True, count=count - 1) as gated,
         overhead.companions(preloaded=False, count=count) as plain,
