@@ -389,7 +389,9 @@ def test_a_disk_that_stalls_in_mid_stream_is_named_in_the_log(stalling):
 
 def test_a_disk_that_is_slow_to_give_space_back_has_not_stalled(stalling, lab):
     script, _ = stalling
-    script("gpu.memset32(data, 7, size // 4); gpu.add(data, size // 8, 1); expected = digest()")
+    # Each chunk differs and compresses, so each has a hole punched after it.
+    script("for n in range(size >> 21): gpu.memset32(data + (n << 21), n + 1, 1 << 19)")
+    script("expected = digest()")
     (lab.home / "slow").touch()
     assert "had to be written" in script(TO_DISK)
     assert script("digest() == expected")
