@@ -3,7 +3,7 @@
     python benchmarks/peers.py --output peers.json [--workloads 1GiB,8GiB,32GiB,64GiB,model]
     python benchmarks/peers_report.py peers.json --chart peers.png
 
-Needs an idle GPU, torch, transformers and torch_memory_saver. It takes 6 to 11 minutes.
+Needs an idle GPU, torch, transformers and torch_memory_saver. It takes 7 to 11 minutes.
 """
 
 import argparse

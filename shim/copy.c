@@ -7,7 +7,7 @@
 #include "stream.h"
 #include "system.h"
 
-/* The driver copies 2 MiB every 45 to 120 us. Waking a thread takes as long as its share of that,
+/* The driver copies 2 MiB every 44 to 125 us. Waking a thread takes as long as its share of that,
  * so workers spin between copies, and sleep only through the driver's longer pauses. */
 #define SPIN_FOR (MILLISECOND / 2)
 #define QUIT_AFTER (100 * MILLISECOND)
