@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import weakref
+from contextlib import suppress
 from ctypes import c_char, c_double, c_uint8, c_uint32, c_uint64
 from enum import IntEnum
 from typing import Any
@@ -169,7 +170,9 @@ class ControlPage:
         """Raises PermissionError for another user's process."""
         for number, target in procfs.descriptors(pid).items():
             if target == LINK_TARGET:
-                with open(f"/proc/{pid}/fd/{number}", "r+b", buffering=0) as file:
+                path = f"/proc/{pid}/fd/{number}"
+                # It may have been closed since: a forked child does that at once.
+                with suppress(FileNotFoundError), open(path, "r+b", buffering=0) as file:
                     return cls(file.fileno())
         return None
 

@@ -1,10 +1,12 @@
 """The image's buffer: how it is made, copied, hidden from children and given back."""
 
+import os
+
 import pytest
 from support.target import MIB, wait_until
 
 from ipy_ckpt import procfs
-from ipy_ckpt.control import ControlPage
+from ipy_ckpt.control import LINK_TARGET, ControlPage
 
 SIZE = 60 * MIB
 IMAGE = SIZE + 4 * MIB  # with the context
@@ -95,3 +97,12 @@ child
     assert script("os.waitpid(child, 0)[1]") == 0
     assert script.state == "frozen"
     assert script.whole()
+
+
+def test_a_control_page_that_is_closed_while_we_look_counts_as_none(monkeypatch):
+    closed = os.memfd_create("ipy-ckpt-control")
+    listed = procfs.descriptors(os.getpid())
+    assert listed[closed] == LINK_TARGET
+    os.close(closed)
+    monkeypatch.setattr(procfs, "descriptors", lambda pid: {closed: listed[closed]})
+    assert ControlPage.of_process(os.getpid()) is None
