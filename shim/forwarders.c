@@ -76,9 +76,12 @@ static void *wrap_locked(const char *name, void *function) {
     size_t end = rule->uncounted ? UNCOUNTED_SLOTS : SLOT_COUNT;
     for (size_t index = rule->uncounted ? 0 : UNCOUNTED_SLOTS; index < end; index++) {
         struct slot *slot = &slots[index];
-        char *kept_name = slot->function ? NULL : strdup(name);
-        bool ordinary = !rule->effect && !rule->takes;
-        if (kept_name) *slot = (struct slot){function, rule, kept_name, rule->kind, ordinary};
+        if (!slot->function) {
+            char *kept_name = strdup(name);
+            if (!kept_name) break;
+            bool ordinary = !rule->effect && !rule->takes;
+            *slot = (struct slot){function, rule, kept_name, rule->kind, ordinary};
+        }
         if ((void *)slot->function == function && slot->rule == rule)
             return stubs + index * STUB_SIZE;
     }

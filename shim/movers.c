@@ -188,16 +188,20 @@ void movers_keep_up(void) {
 }
 
 /* A chunk that is back in memory may count on its slot only if nothing has touched the file. */
+static void forget_slots_if_disturbed(void) {
+    if (!store_was_disturbed()) return;
+    chunks_lock();
+    for (struct chunk *chunk = chunks.all; chunk < chunks.all + chunks.count; chunk++)
+        if (!chunk->only_on_disk) chunk->slot = NO_SLOT;
+    chunks_unlock();
+}
+
 static void reserve(void) {
     chunks_unlock(); /* a thaw must not wait for a disk that has stopped answering */
-    bool disturbed = store_was_disturbed();
-    chunks_lock();
-    for (struct chunk *chunk = chunks.all; disturbed && chunk < chunks.all + chunks.count; chunk++)
-        if (!chunk->only_on_disk) chunk->slot = NO_SLOT;
+    forget_slots_if_disturbed();
     char directory[sizeof control->disk_directory + 1] = {0};
     for (size_t index = 0; index < sizeof control->disk_directory; index++)
         directory[index] = control->disk_directory[index];
-    chunks_unlock();
     control->disk_error = (uint32_t)store_reserve(directory, control->disk_size);
     if (!control->disk_error) control->has_file = true;
     chunks_lock();

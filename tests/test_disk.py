@@ -346,14 +346,14 @@ def test_a_disk_that_stalls_in_a_reservation_refuses_freezes_and_holds_up_no_tha
         with pytest.raises(TargetError, match=f"stays frozen in RAM.*{SILENT}"):
             script(TO_DISK)
         os.kill(script.page.python.helper_pid, signal.SIGKILL)
-        assert script("digest() == expected")
+        assert script.whole()
         for freeze in TO_DISK, "ipy_ckpt.freeze()":
             with pytest.raises(TargetError, match=f"FreezeRefused.*{SILENT}"):
                 script(freeze)
     assert script.page.shim.has_file
     assert image_file(script, lab).stat().st_blocks * 512 < MIB  # what came late went back
     assert "is on disk" in script(TO_DISK)
-    assert script("digest() == expected")
+    assert script.whole()
 
 
 def test_a_disk_that_stalls_in_a_write_says_so_and_loses_nothing(stalling):
@@ -366,7 +366,7 @@ def test_a_disk_that_stalls_in_a_write_says_so_and_loses_nothing(stalling):
     wait_until(lambda: not script("ipy_ckpt.status().notes"))
     script(TO_DISK)
     assert script.page.shim.disk_bytes == ON_DISK
-    assert script("digest() == expected")
+    assert script.whole()
 
 
 def test_a_disk_that_stalls_in_a_read_says_so_and_loses_nothing(stalling):
@@ -374,7 +374,7 @@ def test_a_disk_that_stalls_in_a_read_says_so_and_loses_nothing(stalling):
     script(TO_DISK)
     with stalled("pread"), pytest.raises(TargetError, match=SILENT):
         script("ipy_ckpt.thaw()")
-    assert script("digest() == expected")
+    assert script.whole()
 
 
 def test_a_disk_that_stalls_in_mid_stream_is_named_in_the_log(stalling):
@@ -384,7 +384,7 @@ def test_a_disk_that_stalls_in_mid_stream_is_named_in_the_log(stalling):
         script.send("ipy_ckpt.freeze().changed")
         wait_until(lambda: SILENT in script.log.read_text())
     assert script.receive()
-    assert script("digest() == expected")
+    assert script.whole()
 
 
 def test_a_disk_that_is_slow_to_give_space_back_has_not_stalled(stalling, lab):
@@ -394,4 +394,4 @@ def test_a_disk_that_is_slow_to_give_space_back_has_not_stalled(stalling, lab):
     script("expected = digest()")
     (lab.home / "slow").touch()
     assert "had to be written" in script(TO_DISK)
-    assert script("digest() == expected")
+    assert script.whole()

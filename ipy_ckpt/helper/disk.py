@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ipy_ckpt.control import ControlPage, DiskOrder, Phase
+from ipy_ckpt.control import ControlPage, DiskOrder
 from ipy_ckpt.errors import CheckpointError
 from ipy_ckpt.units import format_duration, format_size, printable
 
@@ -65,8 +65,8 @@ class Disk:
             raise Stalled(self.stall)
 
     @contextmanager
-    def watched(self, say: Callable[[str], None]) -> Iterator[None]:
-        """For a step of the driver that streams. It cannot be given up, so we only tell of it."""
+    def watched(self, say: Callable[[str], None], *, streaming: bool) -> Iterator[None]:
+        """For a step of the driver. That cannot be given up, so we only tell of a stall."""
         shim, over = self._page.shim, threading.Event()
 
         def watch() -> None:
@@ -75,10 +75,9 @@ class Disk:
                     say(f"{self._silence}. Nothing is lost: the driver goes on when it does.")
                     return
 
-        watcher = threading.Thread(target=watch, daemon=True)
-        if shim.disk_bytes or (shim.to_disk and self._page.phase is not Phase.RESTORING):
+        if streaming:
             with suppress(RuntimeError):  # no thread is to be had
-                watcher.start()
+                threading.Thread(target=watch, daemon=True).start()
         try:
             yield
         finally:

@@ -139,7 +139,7 @@ class Kernel:
                 self.journal.resident_before = procfs.status_bytes(self.pid, "RssAnon")
                 self.journal.census = observing.census(self.pid, before)
                 self.save()
-                with self.storage.disk.watched(self.log):
+                with self.storage.disk.watched(self.log, streaming=bool(self.page.shim.to_disk)):
                     self.stepper.checkpoint()
         missed = threads.fault and not self.page.shim.staged_bytes
         return [*([_UNACCELERATED] if missed else []), *checks.children_on_gpu(self.pid, before)]
@@ -161,7 +161,7 @@ class Kernel:
                 self.journal.woken_by = reason
                 self.save()
                 place.require_room()  # last of all, to keep the race with others short
-                with self.storage.disk.watched(self.log):
+                with self.storage.disk.watched(self.log, streaming=bool(self.page.shim.disk_bytes)):
                     self.stepper.restore(devices, place.device_map())
         journal, seconds = self.journal, time.monotonic() - started
         journal.moved = place.after(journal.moved)

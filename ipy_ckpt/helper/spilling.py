@@ -74,8 +74,7 @@ class Spilling:
         try:
             return self._tick(settings, thaw_wanted)
         except disk.Stalled as stall:
-            while self._requests:
-                self._requests.popitem()[1]([f"Not all of the image is on disk: {stall}"])
+            self._answer_requests(f"Not all of the image is on disk: {stall}")
             return _POLL
 
     def _tick(self, settings: Settings, thaw_wanted: bool) -> float:
@@ -213,9 +212,12 @@ class Spilling:
             self._complain(failure)
         elif not self._requests:
             kernel.journal.record("disk", f"{where}.")
+        written = f"{where}; {format_size(shim.written_bytes)} had to be written."
+        self._answer_requests(failure or written)
+
+    def _answer_requests(self, remark: str) -> None:
         while self._requests:
-            written = f"{where}; {format_size(shim.written_bytes)} had to be written."
-            self._requests.popitem()[1]([failure or written])
+            self._requests.popitem()[1]([remark])
 
     def _complain(self, problem: str) -> None:
         if not (self._image.retry_at or self._requests):
